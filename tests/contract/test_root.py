@@ -38,7 +38,7 @@ sudo -v && sudo -k && sudo absent 2>&1; sudo -u absent id 2>&1; echo $?
 def world(backend, tmp_path_factory):
     (served := (folder := tmp_path_factory.mktemp("root")) / "served").mkdir()
     greet = {"usr/bin/greet": "#!/bin/sh\necho hello from $(id -un)\n"}
-    write_repository(served, "greet", greet, postinst="useradd --system greeter")
+    write_repository(served, "greet", greet, postinst="echo greeter:x:99:99::/:/bin/sh >> /etc/passwd")
     add_wheel(served, "punctuation", "1.0", {"punctuation.py": "MARK = '!'"})
     with serving(Web, directory=served) as server, serving_hook(hook := ObedientHook()) as url:
         settings = f'[hooks]\nallow_uninspected = ["terminals"]\n[[hooks.before]]\nurl = "{url}"'
@@ -68,7 +68,7 @@ def sleepers(box):
 def test_commands_and_sudo_run_as_root_and_hooks_and_the_trail_know_it(world, rooted):
     info = rooted.info()
     assert (info.root, info.soft_limits[-2:]) == (True, ["processes", "open_files"])
-    assert output_of(rooted, "umask 077; echo $(id -un) $HOME > mine", user="root") == ""
+    assert output_of(rooted, "umask 077; echo $(id -un) $HOME > mine", user="root", terminal=(24, 80)) == ""
     assert rooted.files.read("mine") == b"root /root\n"
     question = world.hook.last("before")
     assert (question["root"], question["submission"]["details"]["user"]) == (True, "root")

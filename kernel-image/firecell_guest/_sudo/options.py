@@ -59,7 +59,7 @@ def request_for(options: dict[str, str], variables: dict[str, str], command: lis
     target = _account(options.get("u", caller.pw_name if "g" in options else "root"))
     gid = _group(options["g"]) if "g" in options else target.pw_gid
     program, argv = _with_shell(options, command, caller, target)
-    keeps_all = "E" in options
+    keeps_all, starts_at_home = "E" in options, "i" in options and os.path.isdir(target.pw_dir)
     env = {name: value for name, value in os.environ.items() if name != "PATH" and (keeps_all or _KEPT.fullmatch(name))}
     env |= {"USER": target.pw_name, "LOGNAME": target.pw_name, "SUDO_COMMAND": " ".join([program, *argv[1:]])[:4096]}
     env |= {"SUDO_USER": caller.pw_name, "SUDO_UID": str(os.getuid()), "SUDO_GID": str(os.getgid())}
@@ -72,7 +72,7 @@ def request_for(options: dict[str, str], variables: dict[str, str], command: lis
         "uid": target.pw_uid,
         "gid": gid,
         "groups": os.getgrouplist(target.pw_name, target.pw_gid),
-        "cwd": os.path.abspath(options.get("D") or (target.pw_dir if "i" in options else ".")),
+        "cwd": os.path.abspath(options.get("D") or (target.pw_dir if starts_at_home else ".")),
         "umask": os.umask(0) | 0o022,
     }
 

@@ -26,6 +26,7 @@ Acquire::http::Proxy "{PROXY_URL}";
 Acquire::https::Proxy "{PROXY_URL}";
 Acquire::Languages "none";
 APT::Keep-Downloaded-Packages "false";
+Dpkg::Use-Pty "0";
 """
 _SOURCES_FILE = "/etc/apt/sources.list.d/debian.sources"
 _DEBIAN_SOURCES = """\
