@@ -17,7 +17,7 @@ from firecell import DiskFull, Limits, Sandbox, SandboxFailed
 from firecell._agent.streams import open_stream
 from firecell._backends import guest, host
 from firecell._backends.gvisor.backend import GvisorBackend
-from firecell._backends.gvisor.jail import RunscJail
+from firecell._backends.gvisor.jail import RunscJail, _read_error
 from firecell._images import erofs, gvisor
 from firecell._images.store import ImageStore
 from firecell._images.workspace import open_workspace
@@ -235,7 +235,7 @@ def test_a_save_closes_open_streams_and_a_damaged_snapshot_is_refused_with_the_r
         await machine.kill()
         size = (folder / "checkpoint.img").stat().st_size
         for name, content, reason in [
-            ("checkpoint.img", bytes(size), r"(?s)cannot restore.*header"),
+            ("checkpoint.img", bytes(size), r"(?s)cannot restore.*(header|EOF)"),
             ("pages.img", b"", "damaged.*size"),
             ("machine.json", b'{"format": 2}', "needs a later firecell"),
         ]:
@@ -273,6 +273,17 @@ def test_a_full_disk_fails_the_save_and_leaves_the_sandbox_running(own_data_dir,
     with_backend(own_data_dir, scenario)
 
 
+def test_the_cause_of_a_failed_save_is_kept_when_runsc_prints_a_whole_object_before_it():
+    async def read():
+        stream = asyncio.StreamReader()
+        stream.feed_data(b"error serializing " + b"0x0, " * 50_000 + b"no space left" + b"\ngoroutine 1" * 50_000)
+        stream.feed_eof()
+        return await _read_error(stream)
+
+    text = asyncio.run(read())
+    assert (text[:17], text[-13:], len(text) < 2100) == ("error serializing", "no space left", True)
+
+
 def test_the_warm_checkpoints_key_changes_with_all_that_it_depends_on(backend, tmp_path, monkeypatch):
     def key():
         return GvisorBackend(tmp_path).cache_key(gvisor.find(tmp_path))
@@ -293,7 +304,7 @@ def test_the_warm_checkpoints_key_changes_with_all_that_it_depends_on(backend, t
     assert len(set(keys)) == len(keys)
 
 
-def test_runscs_helpers_are_installed_and_stay_with_a_sandbox_through_an_upgrade(own_data_dir, tmp_path, monkeypatch):
+def test_runscs_helpers_and_spec_stay_with_a_sandbox_through_an_upgrade(own_data_dir, tmp_path, monkeypatch):
     def install(text):
         (release / "gvisor-bin/helper").write_text(text)
         old, images = gvisor.find(own_data_dir), ImageStore(own_data_dir)
@@ -317,6 +328,7 @@ def test_runscs_helpers_are_installed_and_stay_with_a_sandbox_through_an_upgrade
         (folder := own_data_dir / "saved").mkdir()
         await opened.save(machine, folder)
         await machine.kill()
+        monkeypatch.setattr("firecell._backends.gvisor.runsc.oci_spec", lambda _: "that of a later firecell")
         restored = await opened.restore(folder, SPEC, "old", is_copy=False)
         assert helper_of(restored) == ("first", 0o555, 0o755)
         await restored.kill()

@@ -26,12 +26,15 @@ class GvisorGuest:
         machine_root.cover_boot_id()
 
     def renew(self, request: dict[str, Any]) -> None:
+        # The template is woken without limits, and the copy of a user's sandbox has them already.
+        is_new = self._max_threads is None and "disk_mb" in request
         with as_root():
             if request["is_copy"]:
                 machine_root.rename_machine(request["hostname"])
-            # The template is woken without limits, and the copy of a user's sandbox has them already.
-            if self._max_threads is None and "disk_mb" in request:
+            if is_new:
                 self._apply_limits(request)
+        if is_new and request["cpus"]:
+            _narrow_cores(math.ceil(request["cpus"]))
 
     def confine_kernel(self) -> None:
         self._limit_threads(0)
@@ -61,8 +64,6 @@ class GvisorGuest:
         for pid in procfs.other_pids():
             self._limit_threads(pid)
         self._memory.enforce(request["memory_mb"] * 2**20)
-        if request["cpus"]:
-            _narrow_cores(math.ceil(request["cpus"]))
 
     def _limit_threads(self, pid: int) -> None:
         if self._max_threads is not None:
@@ -73,7 +74,9 @@ class GvisorGuest:
 def _narrow_cores(count: int) -> None:
     """Show programs only this many cores. gVisor still runs them on any of the host's."""
     cores = sorted(os.sched_getaffinity(0))[:count]
-    cpu_topology.show_only("/opt/firecell/own-cores", cores)
+    with as_root():
+        cpu_topology.show_only("/opt/firecell/own-cores", cores)
+    # As the user, whose threads they are. Since April 2026, root would need CAP_SYS_NICE.
     for pid in procfs.pids():
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):
             for thread in procfs.pids(f"/proc/{pid}/task"):

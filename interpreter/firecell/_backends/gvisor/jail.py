@@ -29,6 +29,7 @@ AGENT_SOCKET = "door.sock"
 
 _OUTPUT = "output"
 _ERROR_OUTPUT_BYTES = 2000
+_STACK = b"\ngoroutine "
 _NAMESPACES = {"user": "user", "mount": "mnt", "pid": "pid", "net": "net"}
 # The uid that the supervisor gives runsc inside its user namespace, unless it has a file server.
 _INNER_UID = 1000
@@ -88,7 +89,8 @@ class RunscJail(Jail):
             (self.root / name).mkdir()
             (self.root / name).chmod(0o755)
         self.write("dev/null", b"")
-        self.write(runsc.SPEC_FILE, runsc.oci_spec(features).encode())
+        if runsc.SPEC_FILE not in files:
+            self.write(runsc.SPEC_FILE, runsc.oci_spec(features).encode())
         if features.has_file_server:
             (self.root / runsc.DATA_FOLDER).mkdir()
         for name, source in files.items():
@@ -193,11 +195,9 @@ class RunscJail(Jail):
             )
         assert process.stderr
         try:
-            output = b""
-            while more := await process.stderr.read(_ERROR_OUTPUT_BYTES):
-                output = (output + more)[:_ERROR_OUTPUT_BYTES]
+            output = await _read_error(process.stderr)
             if await process.wait():
-                raise MonitorError(_without_stack(output) or "the sandbox ended")
+                raise MonitorError(output or "the sandbox ended")
         finally:
             if process.returncode is None:
                 with contextlib.suppress(ProcessLookupError):
@@ -205,6 +205,16 @@ class RunscJail(Jail):
                 await process.communicate()
 
 
+async def _read_error(stream: asyncio.StreamReader) -> str:
+    """Read runsc's output, and return its two ends. It may print all of an object between what failed and why."""
+    output, half = b"", _ERROR_OUTPUT_BYTES // 2
+    while more := await stream.read(2**16):
+        if _STACK not in output:
+            text, stack, _ = (output + more).partition(_STACK)
+            output = (text[:half] + b" ... " + text[-half:] if len(text) > _ERROR_OUTPUT_BYTES else text) + stack
+    return _without_stack(output)
+
+
 def _without_stack(output: bytes) -> str:
     """Decode runsc's output, without the stack of a Go panic."""
-    return output.partition(b"\ngoroutine ")[0].decode(errors="replace").strip()
+    return output.partition(_STACK)[0].decode(errors="replace").strip()

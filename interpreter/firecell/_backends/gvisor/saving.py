@@ -1,4 +1,4 @@
-"""Snapshots of a user's sandbox: gVisor's checkpoint, `machine.json`, and links to runsc and the root in `shared/`."""
+"""Snapshots of a user's sandbox: its checkpoint and OCI spec, `machine.json`, and links to programs and the root."""
 
 from pathlib import Path
 
@@ -18,6 +18,8 @@ class _CheckpointDescription(msgspec.Struct):
 
 async def save(machine: GvisorMachine, folder: Path) -> None:
     await machine.save(folder)
+    # Later releases refuse to restore with a spec that differs, as the next firecell's may.
+    (folder / runsc.SPEC_FILE).hardlink_to(machine.jail.root / runsc.SPEC_FILE)
     exact_snapshots.link_shared(folder, machine.jail.root, _shared_in(machine.jail.root))
     exact_snapshots.write_description(folder, _CheckpointDescription(exact_snapshots.FORMAT, _sizes(folder)))
 
@@ -27,7 +29,9 @@ def files_to_restore(folder: Path) -> dict[str, Path]:
     with exact_snapshots.reporting_damage():
         if exact_snapshots.read_description(folder, _CheckpointDescription).sizes != _sizes(folder):
             raise SandboxFailed("the snapshot is damaged: its files are not of the size that they had")
-    return checkpoint_in(folder) | exact_snapshots.shared_files(folder, _shared_in(folder / exact_snapshots.SHARED))
+    shared = exact_snapshots.shared_files(folder, _shared_in(folder / exact_snapshots.SHARED))
+    spec = {runsc.SPEC_FILE: folder / runsc.SPEC_FILE} if (folder / runsc.SPEC_FILE).exists() else {}
+    return checkpoint_in(folder) | shared | spec
 
 
 def checkpoint_in(folder: Path) -> dict[str, Path]:
