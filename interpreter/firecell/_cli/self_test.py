@@ -70,6 +70,9 @@ async def run(backend: FirecrackerBackend | GvisorBackend, data_dir: Path, step:
         async def restore(folder: Path) -> Instance:
             return hold(Instance(await backend.restore(folder, spec, _HOSTNAME, is_copy=False), spec))
 
+        if isinstance(backend, GvisorBackend):
+            with stage("reading the whole root"):
+                await backend.check_root(None)
         with stage("warm snapshot"):
             await backend.prepare(spec)
         with stage("restore"):

@@ -26,6 +26,7 @@ from firecell._backends.warm_start import Files, WarmStartBackend
 from firecell._errors import BackendUnavailable, FirecellError, SandboxFailed
 from firecell._images import gvisor
 from firecell._models.machines import ImageBuild, MachineSpec
+from firecell._models.sandboxes import Limits
 
 _CACHE_FORMAT = 1
 _PLAIN = runsc.Features()
@@ -52,7 +53,8 @@ class GvisorBackend(WarmStartBackend):
 
     async def check_root(self, image: ImageBuild | None) -> None:
         """Read the whole root of an image, or of the default one, through runsc."""
-        programs, machine = _programs(self._runtime_for(image)), await self._new_machine("root-check")
+        programs = _programs(self._runtime_for(image))
+        machine = await self._new_machine("root-check", MachineSpec.of(Limits()))
         async with self._killed_on_failure(machine, "runsc cannot read the image"):
             machine.jail.populate(programs, _PLAIN, {})
             await root_check.check(machine.jail, self._supervisor)
