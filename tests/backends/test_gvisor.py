@@ -237,7 +237,7 @@ def test_a_save_closes_open_streams_and_a_damaged_snapshot_is_refused_with_the_r
         for name, content, reason in [
             ("checkpoint.img", bytes(size), r"(?s)cannot restore.*(header|EOF)"),
             ("pages.img", b"", "damaged.*size"),
-            ("machine.json", b'{"format": 2}', "needs a later firecell"),
+            ("machine.json", b'{"format": 99}', "needs a later firecell"),
         ]:
             (folder / name).write_bytes(content)
             with pytest.raises(SandboxFailed, match=reason):
