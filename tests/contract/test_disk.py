@@ -108,10 +108,12 @@ def test_the_disk_takes_what_is_written_and_agrees_with_memory_after_any_snapsho
 
 
 @pytest.mark.with_root
-def test_root_cannot_write_more_than_the_limit_in_any_way(new_box):
+def test_roots_changes_to_the_image_share_the_limit_which_no_remount_lifts(new_box):
     with new_box(root=True, limits={"memory_mb": 256, "disk_mb": 48}) as box:
         script = """
-            for place in / /home/user; do mount -o remount,size=1g $place; done
+            for place in / /home/user; do
+                python -c "import ctypes; ctypes.CDLL(None).mount(None, b'$place', None, 32, b'size=1g')" || exit
+            done
             head -c 30M /dev/urandom > /usr/first && sync
             head -c 30M /dev/urandom > /home/user/second; head -c 30M /dev/urandom > /etc/third
             cat /usr/first /home/user/second /etc/third | wc -c

@@ -21,7 +21,10 @@ async def save(machine: GvisorMachine, folder: Path) -> None:
     # Later releases refuse to restore with a spec that differs, as the next firecell's may.
     (folder / runsc.SPEC_FILE).hardlink_to(machine.jail.root / runsc.SPEC_FILE)
     exact_snapshots.link_shared(folder, machine.jail.root, _shared_in(machine.jail.root))
-    exact_snapshots.write_description(folder, _CheckpointDescription(exact_snapshots.FORMAT, _sizes(folder)))
+    version = (
+        exact_snapshots.DISK_FORMAT if (machine.jail.root / runsc.DISK_FOLDER).exists() else exact_snapshots.FORMAT
+    )
+    exact_snapshots.write_description(folder, _CheckpointDescription(version, _sizes(folder)))
 
 
 def files_to_restore(folder: Path) -> dict[str, Path]:
