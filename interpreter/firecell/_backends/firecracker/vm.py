@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import os
 import re
 import secrets
@@ -192,6 +193,8 @@ class MicroVM:
     def _why_ended(self) -> str:
         if not self.jail.console:
             return "its microVM ended"
+        if self.disk.taken_bytes() and os.strerror(errno.ENOSPC) in self.jail.console.text():
+            return "the host's disk is full, and a write to the sandbox's disk was lost"
         if words := self.jail.console.last_words():
             return f"its microVM ended, and its last output was: {words}"
         # Both the guest's kernel and Firecracker say why they stop.
