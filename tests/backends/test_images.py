@@ -122,6 +122,9 @@ def test_memory_limits_share_few_snapshots_and_must_fit_the_host(monkeypatch):
     ram_mb = {limit: Hardware.of(MachineSpec.of(Limits(memory_mb=limit))).ram_mb for limit in range(128, 3600)}
     assert sorted(set(ram_mb.values())) == [388, 520, 784, 1312, 2368, 4000]
     assert all(ram >= limit + 256 for limit, ram in ram_mb.items())
+    # Only the RAM holds a guest that is root.
+    with_root = [Hardware.of(MachineSpec.of(Limits(memory_mb=limit), root=True)).ram_mb for limit in (1024, 1025, 1088)]
+    assert with_root == [1312, 1378, 1378]
     with pytest.raises(InvalidRequest, match="this host has 4000"):
         Hardware.of(MachineSpec.of(Limits(memory_mb=3900)))
 

@@ -43,6 +43,7 @@ class Disk:
         self._jail = jail
         self._file = jail.origin / DISK
         self._copy = jail.origin / "disk-copy"
+        self._partial = jail.origin / "disk-copy.partial"
 
     def taken_bytes(self) -> int:
         """Return what the guest's writes take of the host's disk."""
@@ -81,19 +82,21 @@ class Disk:
             await self._update_copy()
             os.link(self._copy, target)
 
+    async def remove_partial_copy(self) -> None:
+        await _remove(self._partial)
+
     async def _update_copy(self) -> None:
         if self._copy.exists() and self._file.stat().st_mtime_ns == 0:
             return
-        partial = self._copy.with_suffix(".partial")
-        await _remove(self._copy, partial)
+        await _remove(self._copy)
         # This waits for a write that is under way.
         await run_in_thread(functools.partial(os.utime, self._file, (0, 0)))
         try:
-            await _copy_file(self._file, partial)
-            partial.chmod(0o444)
-            partial.rename(self._copy)
+            await _copy_file(self._file, self._partial)
+            self._partial.chmod(0o444)
+            self._partial.rename(self._copy)
         finally:
-            await _remove(partial)
+            await self.remove_partial_copy()
 
     def _attach(self) -> None:
         os.chown(self._file, self._jail.root.stat().st_uid, -1)
@@ -140,10 +143,9 @@ def _tool_error(output: str) -> OSError:
     return OSError(errno.ENOSPC if os.strerror(errno.ENOSPC) in output else errno.EIO, output.strip())
 
 
-async def _remove(*files: Path) -> None:
-    """Remove files in a thread, since freeing gigabytes takes a while."""
-    for file in files:
-        await run_in_thread(functools.partial(file.unlink, missing_ok=True))
+async def _remove(file: Path) -> None:
+    """Remove a file in a thread, since freeing gigabytes takes a while."""
+    await run_in_thread(functools.partial(file.unlink, missing_ok=True))
 
 
 @contextlib.contextmanager

@@ -67,6 +67,7 @@ async def recover(machine: MicroVM) -> None:
     await machine.resume()
     for file in machine.jail.root.glob(f"{exact_snapshots.PARTIAL_PREFIX}*"):
         file.unlink()
+    await machine.disk.remove_partial_copy()
 
 
 def files_to_restore(folder: Path) -> dict[str, Path]:
