@@ -1,5 +1,6 @@
 """Sandboxes with root: its commands, `sudo`, apt, what keeps its changes, and who may have it."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -85,7 +86,10 @@ def test_commands_and_sudo_run_as_root_and_hooks_and_the_trail_know_it(world, ro
 @pytest.mark.with_root
 @pytest.mark.on_firecracker
 def test_signals_kills_and_a_terminals_keys_reach_what_sudo_runs(rooted):
-    trapping, events = started(rooted, "sudo sh -c 'trap \"exit 5\" TERM; echo ready; sleep 999 & wait'")
+    trapping, events = started(rooted, "sudo sh -c 'trap \"exit 5\" TERM; sleep 999 & until pgrep -x sleep; do :; done; echo ready; wait'")
+    for name, state in (("SIGSTOP", "T"), ("SIGCONT", "S")):
+        trapping.send_signal(name)
+        wait_for(lambda: rooted.commands.run("ps -o state= -C sleep").stdout == f"{state}\n")  # noqa: B023
     trapping.send_signal("SIGTERM")
     assert result_of(events).exit_code == 5
 
@@ -103,9 +107,9 @@ def test_signals_kills_and_a_terminals_keys_reach_what_sudo_runs(rooted):
     assert "50 132" in read_until(events, "root sleeps")
     shell.write("\x03")
     read_until(events, "# ")
-    shell.write("echo status $?; exit\n")
+    shell.write("echo status $?; exec seq 20000\n")
     read_until(events, "status 130")
-    assert " icanon " in result_of(events).stdout
+    assert re.search(r"\n20000\s.* icanon ", result_of(events).stdout, re.DOTALL)
 
     for event in rooted.stream("!sudo sh -c 'echo ready; exec sleep 999'"):
         if "ready" in getattr(event, "text", ""):

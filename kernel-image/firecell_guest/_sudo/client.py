@@ -60,6 +60,7 @@ def _run(request: dict[str, Any]) -> NoReturn:
     standard = [terminal.slave if terminal and os.isatty(number) else number for number in range(3)]
     ignored = [number for number in _PASSED_ON if signal.getsignal(number) is signal.SIG_IGN]
     signals, signalled = socket.socketpair()
+    signals.setblocking(False)
     signalled.setblocking(False)
     signal.set_wakeup_fd(signalled.fileno())
     for number in {*_PASSED_ON}.difference(ignored):
@@ -73,7 +74,9 @@ def _run(request: dict[str, Any]) -> NoReturn:
         socket.send_fds(monitor, [NUMBER.pack(len(packed))], standard)
         monitor.sendall(packed)
         while os.WIFSTOPPED(status := _next_status(monitor, signals, terminal)):
-            _suspend(terminal)
+            # If both were stopped from outside, the news is late, and this process has been continued already.
+            if signal.SIGCONT not in _pass_signals_on(signals, monitor, terminal):
+                _suspend(terminal)
             monitor.send(bytes([signal.SIGCONT]))
     except ConnectionError:
         sys.exit("sudo: the command's monitor could not start, or was killed")
@@ -98,15 +101,22 @@ def _next_status(monitor: socket.socket, signals: socket.socket, terminal: Termi
             if terminal:
                 _relay(terminal, readable, writable)
             if signals.fileno() in readable:
-                numbers = signals.recv(256)
-                if terminal and signal.SIGWINCH in numbers:
-                    terminal.copy_size()
-                # If the command has just ended, its status is still to be read.
-                with contextlib.suppress(ConnectionError):
-                    monitor.send(numbers)
+                _pass_signals_on(signals, monitor, terminal)
     finally:
         if terminal:
             terminal.give_back()
+
+
+def _pass_signals_on(signals: socket.socket, monitor: socket.socket, terminal: TerminalRelay | None) -> bytes:
+    """Send the signals that have come since the last call, and return their numbers."""
+    numbers = b""
+    # If the command has just ended, its status is still to be read.
+    with contextlib.suppress(BlockingIOError, ConnectionError):
+        numbers = signals.recv(256)
+        if terminal and signal.SIGWINCH in numbers:
+            terminal.copy_size()
+        monitor.send(numbers)
+    return numbers
 
 
 def _relay(terminal: TerminalRelay, readable: list[int], writable: list[int]) -> None:

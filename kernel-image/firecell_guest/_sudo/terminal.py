@@ -6,7 +6,8 @@ import termios
 import tty
 
 _READ_BYTES = 2**16
-_LAST_READS = 16
+# A terminal may give 4 KiB at a time, and gVisor's holds 128 KiB.
+_LAST_READS = 256
 
 
 def is_in_foreground() -> bool:
