@@ -7,12 +7,11 @@ import pytest
 
 from firecell import InvalidRequest, Sandbox
 from support import TOKEN, Gateway, stdout_of, wait_for
-from support.apt import write_repository
 from support.command import read_until, result_of, started
 from support.hooks import ObedientHook, executions, write_config
 from support.hooks import serving as serving_hook
 from support.network import Web, serving
-from support.package import add_wheel
+from support.package import add_wheel, write_repository
 
 # Each line is followed by what it prints.
 SUDO_SCRIPT = r"""
@@ -86,7 +85,9 @@ def test_commands_and_sudo_run_as_root_and_hooks_and_the_trail_know_it(world, ro
 @pytest.mark.with_root
 @pytest.mark.on_firecracker
 def test_signals_kills_and_a_terminals_keys_reach_what_sudo_runs(rooted):
-    trapping, events = started(rooted, "sudo sh -c 'trap \"exit 5\" TERM; sleep 999 & until pgrep -x sleep; do :; done; echo ready; wait'")
+    trapping, events = started(
+        rooted, "sudo sh -c 'trap \"exit 5\" TERM; sleep 999 & until pgrep -x sleep; do :; done; echo ready; wait'"
+    )
     for name, state in (("SIGSTOP", "T"), ("SIGCONT", "S")):
         trapping.send_signal(name)
         wait_for(lambda: rooted.commands.run("ps -o state= -C sleep").stdout == f"{state}\n")  # noqa: B023
