@@ -17,7 +17,7 @@ from firecell._backends import host
 from firecell._backends.firecracker import release, saving
 from firecell._backends.firecracker.console import Console
 from firecell._backends.firecracker.release import PROGRAMS, SETTING, VERSION, Release, Releases, Version
-from support.releases import script_of, write_scripts
+from support.firecrackers import script_of, write_scripts
 
 CPU = {"vendor_id": "Ours", "microcode": "1", "flags": "fpu sse invpcid invpcid_single rtm"}
 # As the first release of format 1 wrote it.

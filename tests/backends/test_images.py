@@ -22,8 +22,8 @@ from firecell._images import auto_backend, gvisor, recipe, store
 from firecell._models.machines import MachineSpec
 from support import REPOSITORY
 from support import firecell as run_firecell
+from support.firecrackers import write_scripts
 from support.image import write_build
-from support.releases import write_scripts
 
 FORMAT_1 = '{"format": 1, "recipe_digest": "0", "guest_kernel": "6.12.1", "built_at": "2026-12-25T10:00:00Z"}'
 

@@ -41,7 +41,7 @@ from support import (
     stdout_of,
     wait_for,
 )
-from support.releases import another_firecracker, runs_the_usual_release, write_scripts
+from support.firecrackers import another_firecracker, runs_the_usual_release, write_scripts
 
 pytestmark = [
     pytest.mark.on_firecracker,

@@ -20,8 +20,8 @@ import pytest
 
 from firecell import Sandbox
 from support import REPOSITORY, TOKEN, only_result, stdout_of, wait_for
+from support.firecrackers import another_firecracker
 from support.hooks import serving, write_config
-from support.releases import another_firecracker
 from support.restart import Site
 
 RELEASE = os.environ.get("FIRECELL_TEST_RELEASE")

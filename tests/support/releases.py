@@ -1,35 +1,44 @@
-"""Further releases of Firecracker, made from the one that the tests have."""
+"""What earlier releases stored, as `tests/stored/make` saved it."""
 
-from pathlib import Path
+import json
+import sys
+import tarfile
 
-from firecell._backends.firecracker.release import PROGRAMS, SETTING, Releases
-from support import IMAGE_DATA_DIR
+import pytest
 
+from support import REPOSITORY
 
-def another_firecracker(folder):
-    """Return the setting for a copy of the real programs that tells another patch number."""
-    release = Releases(IMAGE_DATA_DIR).in_use()
-    other = release.version._replace(patch=9)
-    folder.mkdir()
-    for name in PROGRAMS:
-        program = getattr(release, name).read_bytes()
-        (folder / name).write_bytes(program.replace(str(release.version).encode(), str(other).encode()))
-        (folder / name).chmod(0o755)
-    return {SETTING: str(folder)}
+RELEASES = sorted(path.parent for path in REPOSITORY.glob("tests/stored/*/store.json"))
+assert RELEASES
+
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+resumes = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the snapshots were made by Python 3.11")
 
 
-def write_scripts(folder, version, of_jailer=None):
-    """Write a release that tells its version and does nothing else."""
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, told in zip(PROGRAMS, (version, of_jailer or version), strict=True):
-        (folder / name).write_bytes(script_of(told))
-        (folder / name).chmod(0o755)
+def read_json(path):
+    return json.loads(path.read_text())
+
+
+def unpack(archive, folder):
+    with tarfile.open(archive) as opened:
+        opened.extractall(folder, filter="fully_trusted")
     return folder
 
 
-def script_of(version):
-    return f"#!/bin/sh\necho 'Firecracker v{version}'\n".encode()
+def assert_same_replies(http, replies):
+    """Assert that a gateway still answers each request as the release did, but for what is not stored."""
+    for path, reply in replies.items():
+        assert_holds(http.get(path).json(), reply, path, ignore={"hard_limits", "soft_limits", "last_activity", "node"})
 
 
-def runs_the_usual_release(vmm):
-    return Path(f"/proc/{vmm.pid}/exe").read_bytes() == Releases(IMAGE_DATA_DIR).in_use().firecracker.read_bytes()
+def assert_holds(now, then, where, ignore=()):
+    """Assert that one JSON value has all that an earlier one had. Its objects may have gained fields."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        for name in then.keys() - set(ignore):
+            assert name in now, f"{where} has lost {name}: {now}"
+            assert_holds(now[name], then[name], f"{where}.{name}", ignore)
+    elif isinstance(then, list) and isinstance(now, list) and len(now) == len(then):
+        for place, pair in enumerate(zip(now, then, strict=True)):
+            assert_holds(*pair, f"{where}[{place}]", ignore)
+    else:
+        assert now == then, f"{where} is {now!r}, and was {then!r}"
