@@ -152,13 +152,17 @@ def test_the_last_words_are_short_and_plain_and_outlast_a_flood(tmp_path):
     async def scenario():
         console = Console(tmp_path / "console")
         os.set_blocking(writer := os.open(tmp_path / "console", os.O_WRONLY), True)
-        assert console.last_words() == ""
+        os.write(writer, b"2027-01-04T11:38:02.1 [spare-1f:main] Received signal 13, code 0.\n")
+        assert "killed on the host" in console.why_ended()
         await asyncio.to_thread(os.write, writer, b"\x1b[2J\xff\xe2\x80\xaeflood" * 10_000)
-        assert (len(console.last_words()), console.last_words().isprintable()) == (1000, True)
+        cause, _, words = console.why_ended().partition(": ")
+        assert (cause, len(words), words.isprintable()) == ("its microVM ended", 1000, True)
         assert len(console.text()) < 20_000
         panic = b"\n" + b"[  2.5] early\r\n" * 8 + b"[  3.1] Kernel panic - not syncing: Out of memory\r\n"
         os.write(writer, panic + b"[  3.2]  dump_stack+0x64/0x80\r\n" * 50)
-        assert console.last_words() == "early | " * 7 + "Kernel panic - not syncing: Out of memory"
+        cause, _, words = console.why_ended().partition(": ")
+        assert cause == "its microVM's kernel ran out of memory"
+        assert words == "early | " * 7 + "Kernel panic - not syncing: Out of memory"
         os.close(writer)
         console.close()
 

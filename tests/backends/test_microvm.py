@@ -413,7 +413,7 @@ def test_a_microvm_outlives_a_killed_gateway_and_an_upgrade_and_says_why_it_dies
         vmm = vmm_of(box, second.process.pid)
         assert runs_the_usual_release(vmm)
         vmm.send_signal(signal.SIGBUS)
-        wait_for(lambda: "after intercepting signal 7" in second.log.read_text())
+        wait_for(lambda: "ended: Firecracker stopped on signal 7" in second.log.read_text())
         assert "after intercepting signal 7" in second.http.get(f"/v1/sandboxes/{box.id}").text
     wait_for(lambda: not list(second.data_dir.glob("run/*")))
 

@@ -74,7 +74,7 @@ class FirecrackerJail(Jail):
         uid = str(unprivileged_uid())
         command = [str(release.jailer), "--id", self.folder.name, "--exec-file", str(self.origin / FIRECRACKER)]
         command += ["--uid", uid, "--gid", uid, "--chroot-base-dir", str(jailer.run_dir)]
-        command += ["--", "--api-sock", API_SOCKET, "--level", "Warn"]
+        command += ["--", "--api-sock", API_SOCKET, "--level", "Error"]
         with jailer.supervisor.request(command, [self.console.descriptor] * 2) as reply:
             self.handles = await receive_outcome(reply)
         require_descriptors(self.handles, 2)

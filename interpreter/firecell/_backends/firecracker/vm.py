@@ -195,10 +195,7 @@ class MicroVM:
             return "its microVM ended"
         if self.disk.taken_bytes() and os.strerror(errno.ENOSPC) in self.jail.console.text():
             return "the host's disk is full, and a write to the sandbox's disk was lost"
-        if words := self.jail.console.last_words():
-            return f"its microVM ended, and its last output was: {words}"
-        # Both the guest's kernel and Firecracker say why they stop.
-        return "its microVM was killed on the host, as happens when the host runs out of memory"
+        return self.jail.console.why_ended()
 
     def _keep_or_close(self, stream: FrameStream, is_kept: bool) -> None:
         if is_kept:
