@@ -5,6 +5,8 @@ import json
 
 import pytest
 
+from firecell._agent.client import AgentClient
+from firecell._agent.protocol import StatPath
 from firecell._backends.registry import open_backend
 from firecell._models.machines import MachineSpec
 from firecell._models.sandboxes import Limits
@@ -35,6 +37,10 @@ def test_each_relay_lists_the_services_and_its_own_calls_and_orders(backend):
         assert "dance" not in first
         with pytest.raises(ConnectionError):
             await first_reply(machine, "dance")
+        # An agent that was not given root, or knows nothing of it, does not do the work as the user.
+        await AgentClient(machine).call(StatPath())
+        with pytest.raises(ConnectionError):
+            await AgentClient(machine).call(StatPath(as_root=True))
 
     async def run():
         opened = await open_backend(backend, None)
