@@ -18,7 +18,7 @@ POINT_FIELDS = (
 class Axis(Struct, kw_only=True):
     """An axis of a plot. `scale` is datetime, category, or matplotlib's name for it, such as linear or log.
 
-    `unit` is radians or degrees for an angle, or a sign such as $ that Plotly adds to each tick. With `ticks_differ`,
+    `unit` is radians or degrees for an angle, or a sign such as $ that is added to each tick. With `ticks_differ`,
     the tick labels do not spell out the values, as when a formatter shows them in millions.
     """
 
