@@ -233,6 +233,15 @@ def test_what_the_specification_does_not_settle_is_unread(figure, name):
     assert (axes.series, axes.unread) == ([], [name])
 
 
+@pytest.mark.parametrize(("channel", "otherwise"), [(alt.Color, "grey"), (alt.Size, 25)])
+def test_a_legend_that_names_no_mark_is_unread(channel, otherwise):
+    def unread(**options):
+        shown = alt.when(alt.datum.n > 99).then(channel("side:N", **options)).otherwise(alt.value(otherwise))
+        return chart_of(POINTS.encode(**{channel.__name__.lower(): shown})).axes[0].unread
+
+    assert (unread(), unread(legend=None)) == (["legend"], [])
+
+
 def test_vega_is_given_no_url_to_load(monkeypatch):
     import vl_convert
 

@@ -138,6 +138,8 @@ class _ChartReader:
                     self._read_ticks(legend, plot)
                     if any(_reaches_zero_on_log(unit, rows, name) for name in "xy"):
                         plot.unread.add("log scale through zero")
+                    if legend.has_unused_legend():
+                        plot.unread.add("legend")
                     if unit.type == "text":
                         read_text(legend, read, plot)
                     else:

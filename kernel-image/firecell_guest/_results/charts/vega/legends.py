@@ -127,6 +127,14 @@ class Legend:
         words = {"colors": "colours", "hex_colors": "colours"}
         return {f"{words.get(name, name).replace('_', ' ')} of {marks}" for name in self.further(rows, but)}
 
+    def has_unused_legend(self) -> bool:
+        """Say whether a legend is drawn for a field whose condition holds for no mark."""
+        return any(
+            not any(self.rows.drawn.get(f"{name}_applies", [1])) and channel.get("legend", {}) is not None
+            for name, channel in self.unit.channels.items()
+            if name in (*COLOURS, *_STYLES)
+        )
+
     def _is_grouping(self, name: str) -> bool:
         channel, kind = self.unit.channels[name], self.unit.type
         if "datum" in channel:
