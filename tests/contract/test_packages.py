@@ -57,6 +57,13 @@ def world(backend, tmp_path_factory):
         )
 
 
+@pytest.mark.on_firecracker
+def test_install_names_what_it_fetched_through_the_proxy(world):
+    with world.sandbox() as box:
+        assert box.install("greeter==1.0").installed == {"greeter": "1.0", "punctuation": "1.0"}
+        assert stdout_of(box, "import greeter; greeter.main()") == "hello 1.0!"
+
+
 @pytest.mark.as_ordinary_user
 def test_a_package_is_there_at_once_for_cells_and_programs_and_for_that_sandbox_alone(world):
     with world.sandbox() as box, world.sandbox() as other:
@@ -139,10 +146,8 @@ def test_a_restart_takes_up_a_package_that_replaces_one_of_the_warm_kernels_unle
 
 @pytest.mark.parametrize(
     "install",
-    [
-        pytest.param(lambda box: box.install("cycler==99.0").warnings, id="install", marks=pytest.mark.on_firecracker),
-        pytest.param(lambda box: box.run("!pip install -q cycler==99.0").stderr, id="shell"),
-    ],
+    [lambda box: box.install("cycler==99.0").warnings, lambda box: box.run("!pip install -q cycler==99.0").stderr],
+    ids=["install", "shell"],
 )
 def test_a_package_that_is_installed_before_any_python_has_run_needs_no_restart(world, install):
     with world.sandbox() as box:
