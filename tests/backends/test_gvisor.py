@@ -405,3 +405,9 @@ def test_a_file_may_be_larger_than_the_hosts_cgroup_and_disks_of_all_sizes_share
     with Sandbox(backend="gvisor", limits={"memory_mb": 128, "disk_mb": 65}) as box:
         assert stdout_of(box, "import shutil; print(shutil.disk_usage('.').total / 2**20)") == "65.0"
     assert set(own_data_dir.glob("snapshots/*")) == snapshots
+
+
+def test_a_sandbox_can_be_saved_while_sudo_is_starting(new_box):
+    with new_box(root=True) as box:
+        box.commands.start("for _ in 1 2 3; do while :; do sudo true; done & done; wait")
+        assert [box.run("1", atomic=True).error for _ in range(5)] == [None] * 5

@@ -18,6 +18,9 @@ from firecell_guest._wire import AS_ROOT, FrameStream
 # Called in a fork, with the one descriptor that it must keep and whether it is to be root.
 Confine = Callable[[int, bool], None]
 
+# Root may have stopped the fork.
+_CLOSING_S = 5.0
+
 
 def grant_root(services: dict[str, Service], file_services: dict[str, Service], confine: Confine) -> None:
     """Set up `sudo`, and add the services for root's commands and files."""
@@ -62,9 +65,20 @@ def _start_monitor(listener: socket.socket, confine: Confine) -> None:
         connection, address = listener.accept()
         with connection:
             caller = int(os.fsdecode(address).removeprefix(f"{ADDRESS}-"))
+            process_trees.adopt(_fork_monitor(connection.fileno(), confine), caller)
+
+
+def _fork_monitor(connection: int, confine: Confine) -> int:
+    """Return only once the fork has closed the agent's descriptors. gVisor cannot save a guest that holds a stream."""
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
             if not (monitor := os.fork()):
-                _become_monitor(connection.fileno(), confine)
-            process_trees.adopt(monitor, caller)
+                _become_monitor(connection, confine)
+        ours.settimeout(_CLOSING_S)
+        with contextlib.suppress(TimeoutError):
+            ours.recv(1)
+    return monitor
 
 
 def _become_monitor(connection: int, confine: Confine) -> NoReturn:
