@@ -172,10 +172,13 @@ def test_e2bs_clients_get_root_where_the_operator_says_so(backend, tmp_path):
             files.write("/etc/b", "x")
         assert files.rename("notes", "/home/user/moved", user="root").owner == "root"
         assert files.read("moved/a") == "x"
+        files.write("own/b", "y")
+        files.rename("/home/user/own", "/opt/own", user="root")
+        assert run("stat -c %U /opt/own /opt/own/b").stdout == "user\nuser\n"
         files.remove("/etc/apt", user="root")
         assert run("id -un; sudo ls /root /etc | grep -cx -e apt -e notes || true").stdout == "user\n0\n"
         trail = Sandbox.connect(sandbox.sandbox_id, gateway.url, TOKEN).audit()
-        assert [one.details.get("user") for one in trail if one.event == "upload"] == ["root", None]
+        assert [one.details.get("user") for one in trail if one.event == "upload"] == ["root", None, None]
 
 
 @pytest.mark.on_firecracker

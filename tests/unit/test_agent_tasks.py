@@ -2,6 +2,7 @@
 
 import asyncio
 
+from firecell_guest._agent.files import moving
 from firecell_guest._agent.tasks import start_task
 
 
@@ -18,3 +19,18 @@ def test_a_task_that_fails_is_reported_and_one_that_is_cancelled_is_not(capsys):
     asyncio.run(scenario())
     first, *_, last = capsys.readouterr().err.splitlines()
     assert (first, last) == ("a task of the agent failed:", "ValueError: no such channel")
+
+
+def test_other_tasks_run_while_a_move_copies_a_large_file(tmp_path):
+    (source := tmp_path / "source").write_bytes(content := bytes(range(256)) * 2**14)
+    copy = tmp_path / "copy"
+
+    async def sizes_seen():
+        copying, sizes = start_task(moving._copy(str(source), str(copy))), set()
+        while not copying.done():
+            await asyncio.sleep(0)
+            sizes.add(copy.stat().st_size)
+        return sizes
+
+    assert asyncio.run(sizes_seen()) - {0, len(content)}
+    assert copy.read_bytes() == content

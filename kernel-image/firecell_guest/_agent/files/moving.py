@@ -1,5 +1,6 @@
 """Moving a file or a folder, whole or not at all, also from one writable folder to another."""
 
+import asyncio
 import collections
 import contextlib
 import errno
@@ -12,6 +13,8 @@ from firecell_guest._agent.tasks import paced
 from firecell_guest._system import guest_setup, user
 from firecell_guest._system.paths import partial_name
 from firecell_guest._wire.layout import WRITABLE_FOLDERS
+
+_PIECE_BYTES = 2**20
 
 
 async def move(source: str, destination: str) -> None:
@@ -41,7 +44,10 @@ async def _move_by_copying(source: str, destination: str) -> None:
             elif stat.S_ISLNK(status.st_mode):
                 os.symlink(os.readlink(path), copy)
             else:
-                _copy(path, copy)
+                await _copy(path, copy)
+            # As in `mv`, only root can keep another account's ownership.
+            with contextlib.suppress(PermissionError):
+                os.lchown(copy, status.st_uid, status.st_gid)
         for path, copy in folders:
             shutil.copystat(path, copy)
         os.rename(partial, destination)
@@ -68,7 +74,7 @@ async def _move_across(source: str, destination: str) -> None:
     try:
         for names in await _linked_outside(source):
             copies[names[0]] = first = f"/tmp/{partial_name()}"
-            _copy(source + names[0], first)
+            await _copy(source + names[0], first)
             for name in names[1:]:
                 copies[name] = f"/tmp/{partial_name()}"
                 os.link(first, copies[name])
@@ -90,11 +96,14 @@ async def _linked_outside(top: str) -> list[list[str]]:
     return [found for (_, count), found in names.items() if len(found) < count]
 
 
-def _copy(source: str, destination: str) -> None:
+async def _copy(source: str, destination: str) -> None:
+    """Copy a file in pieces. One on a disk can take longer than the host waits for the agent's other answers."""
     with open(os.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as original:
         regular_size(os.fstat(original.fileno()))
         with open(destination, "xb") as copy:
-            shutil.copyfileobj(original, copy)
+            while piece := original.read(_PIECE_BYTES):
+                copy.write(piece)
+                await asyncio.sleep(0)
     shutil.copystat(source, destination)
 
 
