@@ -18,6 +18,7 @@ from firecell._backends.base import CarryingMachine
 from firecell._errors import RequestTooLarge, SandboxFailed, SnapshotUnusable
 from firecell._kernels.instance import Instance
 from firecell._kernels.kernel import Kernel
+from firecell._models.machines import MachineSpec
 from firecell._snapshots.splicing import Splicer
 from firecell_guest._wire import WireError
 from firecell_guest._wire.chunks import (
@@ -74,6 +75,11 @@ class TransferReport(Struct):
     # The files are in place, and among them are packages that replace those which the kernel started with.
     wants_new_kernel: bool = False
     python: Annotated[str, Meta(max_length=40)] = ""
+
+
+def most_s(spec: MachineSpec) -> float:
+    """Return how long a machine may take to send or load its state."""
+    return spec.copying_s(_LONGEST_S)
 
 
 def max_stream_bytes(limit_mb: int) -> int:
@@ -192,7 +198,7 @@ async def _agent_stream(
 ) -> AsyncIterator["_ChunkStream"]:
     verb = request.__struct_config__.tag
     try:
-        async with asyncio.timeout(instance.spec.copying_s(_LONGEST_S)):
+        async with asyncio.timeout(most_s(instance.spec)):
             with await instance.agent.dial(request) as connection:
                 connection.setblocking(False)
                 enlarge_send_buffer(connection)

@@ -12,6 +12,9 @@ from firecell._models.stored import EVERY_VARIABLE, StoredSandbox
 from firecell._snapshots import transfer
 from firecell._snapshots.snapshots import Snapshots
 
+# A disk's files could fill the host, which would cost other sandboxes their writes.
+_LEAST_FREE_BYTES = 2**30
+
 _log = logging.getLogger("firecell")
 
 
@@ -25,6 +28,8 @@ def rescue_order(stored: StoredSandbox, machine_key: str, snapshots: Path) -> di
         "first_opening": encode_request(request).hex(),
         "later_opening": encode_request(replace(request, ends_processes=True)).hex(),
         "most_bytes": transfer.max_stream_bytes(stored.shape.disk_mb),
+        "most_s": transfer.most_s(stored.shape),
+        "least_free_bytes": _LEAST_FREE_BYTES if stored.shape.has_disk else 0,
         "until": held_until.timestamp(),
     }
 

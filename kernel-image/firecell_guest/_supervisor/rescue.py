@@ -16,7 +16,6 @@ from firecell_guest._wire.chunks import HEADER, HOME_ARCHIVE, REST_ARCHIVE, Chun
 _FROZEN_S = 60.0
 _RETRY_S = 60.0
 _SILENCE_S = 60.0
-_LONGEST_S = 900.0
 _PIECE_BYTES = 2**20
 _MAX_REPORT_BYTES = 2**16
 
@@ -103,7 +102,7 @@ class Rescue(threading.Thread):
             return stream
 
     def _store(self, stream: socket.socket, folder: Path) -> None:
-        deadline, room = time.monotonic() + min(_LONGEST_S, self._left_s), self._order["most_bytes"]
+        deadline, room = time.monotonic() + min(self._order["most_s"], self._left_s), self._order["most_bytes"]
 
         def read(size: int) -> bytearray:
             data = bytearray()
@@ -123,6 +122,8 @@ class Rescue(threading.Thread):
                 if (room := room - size) < 0:
                     raise ValueError("the guest sends more than its disk can hold")
                 for left in range(size, 0, -_PIECE_BYTES):
+                    if shutil.disk_usage(folder).free < self._order["least_free_bytes"]:
+                        raise ValueError("the host's disk is nearly full")
                     files[part].write(read(min(left, _PIECE_BYTES)))
             if part != ChunkKind.REPORT or size > _MAX_REPORT_BYTES or read(size) != json.dumps({}).encode():
                 raise ValueError("the guest did not send all")
