@@ -98,9 +98,9 @@ async def _linked_outside(top: str) -> list[list[str]]:
 
 async def _copy(source: str, destination: str) -> None:
     """Copy a file in pieces. One on a disk can take longer than the host waits for the agent's other answers."""
-    with open(os.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as original:
+    with os.fdopen(os.open(source, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY), "rb") as original:
         regular_size(os.fstat(original.fileno()))
-        with open(destination, "xb") as copy:
+        with open(destination, "xb") as copy:  # noqa: ASYNC230
             while piece := original.read(_PIECE_BYTES):
                 copy.write(piece)
                 await asyncio.sleep(0)
