@@ -411,3 +411,12 @@ def test_a_sandbox_can_be_saved_while_sudo_is_starting(new_box):
     with new_box(root=True) as box:
         box.commands.start("for _ in 1 2 3; do while :; do sudo true; done & done; wait")
         assert [box.run("1", atomic=True).error for _ in range(5)] == [None] * 5
+
+
+def test_a_sparse_file_far_above_the_disks_size_comes_through_snapshots(new_box):
+    with new_box(limits={"disk_mb": 8}) as box:
+        stdout_of(box, "!truncate -s 100M sparse; seq 5000 1<>sparse; echo end >> sparse")
+        before = stdout_of(box, "!cksum sparse")
+        box.checkpoint()
+        box.pause(keep_memory=False)
+        assert stdout_of(box, "!cksum sparse") == before

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from firecell_guest._carry import tar
 from firecell_guest._carry.sending import ChunkSender
 from firecell_guest._system import user
-from firecell_guest._system.holes import data_extents
+from firecell_guest._system.holes import data_extents, extents_by_reading, hides_holes
 from firecell_guest._system.paths import is_partial, short_path
 from firecell_guest._system.user import UID
 from firecell_guest._wire.layout import HOME, SCRATCH_FOLDERS, WORK_FOLDERS, name_for_root
@@ -19,6 +19,7 @@ _TYPES = {
     stat.S_IFLNK: tar.SYMBOLIC_LINK,
     stat.S_IFIFO: tar.FIFO,
 }
+_KEEP_ALIVE_S = 10.0
 _NEEDED_MODES = {tar.FOLDER: 0o500, tar.FILE: 0o400}
 # The pax comment of the folder that stands for `/` in an archive of the home. Other readers pass over it.
 ROOT_MARK = "firecell: this folder is /"
@@ -104,8 +105,8 @@ class Packer:
         try:
             member.records.update(_attributes(file))
             extents = [(0, status.st_size)]
-            if status.st_blocks * 512 < status.st_size:
-                extents = [*data_extents(file, status.st_size), (status.st_size, 0)]
+            if (found := self._extents_if_sparse(file, status)) is not None:
+                extents = [*found, (status.st_size, 0)]
                 member.records["GNU.sparse.size"] = str(status.st_size)
                 member.records["GNU.sparse.numblocks"] = str(len(extents))
                 member.records["GNU.sparse.map"] = ",".join(f"{start},{size}" for start, size in extents)
@@ -118,6 +119,13 @@ class Packer:
         self._sender.write(tar.padding(member.size))
         if status.st_nlink > 1:
             self._first_members[status.st_dev, status.st_ino] = member
+
+    def _extents_if_sparse(self, file: int, status: os.stat_result) -> list[tuple[int, int]] | None:
+        if status.st_blocks * 512 < status.st_size:
+            return list(data_extents(file, status.st_size))
+        if hides_holes(file, status.st_size):
+            return extents_by_reading(file, status.st_size, lambda: self._sender.keep_alive(_KEEP_ALIVE_S))
+        return None
 
     def _write_header(self, member: tar.Member) -> None:
         self._sender.write(tar.encode(member, UID))
