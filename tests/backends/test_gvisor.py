@@ -401,6 +401,8 @@ def test_a_file_may_be_larger_than_the_hosts_cgroup_and_disks_of_all_sizes_share
     with Sandbox(backend="gvisor", limits={"memory_mb": 128, "disk_mb": 901}) as box:
         run = box.run("!dd if=/dev/zero of=big bs=1M count=1000 status=none")
         assert (run.limits_hit, box.files.stat("big").size) == ({"disk_mb": 901}, 901 * 2**20)
+        with pytest.raises(DiskFull, match="or /dev/shm is"):
+            box.files.move("big", "/dev/shm/big")
     snapshots = set(own_data_dir.glob("snapshots/*"))
     with Sandbox(backend="gvisor", limits={"memory_mb": 128, "disk_mb": 65}) as box:
         assert stdout_of(box, "import shutil; print(shutil.disk_usage('.').total / 2**20)") == "65.0"

@@ -49,7 +49,7 @@ from firecell._models.paths import (
     relative_path,
 )
 from firecell_guest._wire import CHUNK_BYTES, FrameStream, Kind, WireError
-from firecell_guest._wire.layout import CACHE
+from firecell_guest._wire.layout import CACHE, SHARED_MEMORY
 
 # Holds the instance for one transfer. It is told whether that changes files.
 HoldInstance = Callable[[bool], contextlib.AbstractAsyncContextManager[Instance]]
@@ -201,7 +201,9 @@ class FileService:
     def _error_for(self, code: str, message: str, request: FileRequest[Any], path: str) -> FirecellError:
         if code == "ENOSPC":
             limit = f"whose limit is {self.disk_mb} MiB"
-            return DiskFull(f"no room for {path or 'the archive'}: the sandbox's disk, {limit}, is full")
+            named = (path, request.destination.removeprefix("../..") if isinstance(request, MovePath) else "")
+            also = f", or {SHARED_MEMORY} is" if any(is_within(one, SHARED_MEMORY) for one in named) else ""
+            return DiskFull(f"no room for {path or 'the archive'}: the sandbox's disk, {limit}, is full{also}")
         if code == "ECANCELED":
             return Forbidden(f"path {path!r} leads through a link, and {_ONLY_CODE_CHANGES}")
         remedy = "; set `recursive` to delete it" if isinstance(request, DeletePath) and code == "EISDIR" else ""
