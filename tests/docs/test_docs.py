@@ -28,8 +28,7 @@ import pytest
 
 from firecell._cli.main import _parser
 from firecell._config import load_config
-from support import REPOSITORY
-from support.cli import leaves
+from support import REPOSITORY, leaves
 from support.docs import PAGES, Block, ExampleNetwork, blocks_of, examples, simple_commands
 
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]

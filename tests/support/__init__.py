@@ -1,5 +1,6 @@
 """Real gateways and commands for tests, and ways to see what they leave on the host."""
 
+import argparse
 import contextlib
 import os
 import shutil
@@ -164,3 +165,9 @@ class Gateway:
         self.process.terminate()
         self.process.wait(60)
         assert "Traceback" not in self.log.read_text(), self.log.read_text()
+
+
+def leaves(parser):
+    """Return the parser of each command that has no subcommands."""
+    groups = [action for action in parser._actions if isinstance(action, argparse._SubParsersAction)]
+    return [leaf for group in groups for child in group.choices.values() for leaf in leaves(child)] or [parser]

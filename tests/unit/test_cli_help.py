@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from firecell._cli.main import _parser
-from support.cli import leaves
+from support import leaves
 
 # Each of these serves for as long as it runs.
 PRINT_NO_DATA = {"serve", "mcp", "kernel launch"}
