@@ -233,6 +233,19 @@ def test_text_is_given_as_it_is_drawn():
         assert [one.text for one in chart_of(figure).axes[0].annotations] == [figure.axes[0].texts[0].get_text()]
 
 
+def test_text_in_the_colours_of_other_marks_is_no_second_series_of_values():
+    frame = pd.DataFrame({"v": [10, 20], "beside": [12, 22], "shop": ["n", "s"], "note": ["low", "high"]})
+    base = p9.ggplot(frame, p9.aes("v", "shop", color="shop"))
+    text = p9.geom_text(p9.aes("beside", label="note"))
+    dots = so.Plot(frame, "v", "shop", color="shop").add(so.Dot())
+    for plot in (base + p9.geom_point() + text, dots.add(so.Text(), x="beside", text="note")):
+        (axes,) = chart_of(figure_of(plot)).axes
+        assert [(one.label, one.x) for one in axes.series] == [("n", [10]), ("s", [20])]
+        assert [(one.text, one.x, one.y) for one in axes.annotations] == [("low", 12, "n"), ("high", 22, "s")]
+    (axes,) = chart_of(figure_of(base + text)).axes
+    assert [(one.label, one.labels) for one in axes.series] == [("n", ["low"]), ("s", ["high"])]
+
+
 def test_what_is_added_to_a_transformed_panel_is_unread():
     figure = figure_of(p9.ggplot(SALES, p9.aes("week", "sold")) + p9.geom_point() + p9.scale_y_log10())
     figure.axes[0].axhline(2)

@@ -1,4 +1,4 @@
-"""Text that only repeats the values that a layer draws."""
+"""Text that labels what another layer draws, or only repeats its values."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,6 +9,22 @@ from firecell_guest._results.charts.model import Annotations, Series
 from firecell_guest._results.charts.mpl.ticks import spells
 
 _MAX_VALUES_AT_A_PLACE = 20
+
+
+def as_annotations(parts: list[object]) -> list[object]:
+    """Make annotations of text that has the legend entry of another layer. It is often set beside that one's values."""
+
+    def is_text(series: Series) -> bool:
+        return series.type == "scatter" and series.columns.keys() == {"x", "y", "labels"}
+
+    named = [one for one in parts if isinstance(one, Series) and one.label is not None]
+    entries = {(one.traits.get("legend_title"), one.label) for one in named if not is_text(one)}
+    return [
+        Annotations(list(one.columns["labels"]), {name: one.columns[name] for name in "xy"})
+        if isinstance(one, Series) and is_text(one) and (one.traits.get("legend_title"), one.label) in entries
+        else one
+        for one in parts
+    ]
 
 
 def without_repeats(annotations: list[Annotations], series: list[Series]) -> list[Annotations]:

@@ -15,7 +15,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.text import Text
 
-from firecell_guest._results.charts.grammar.value_labels import without_repeats
+from firecell_guest._results.charts.grammar.value_labels import as_annotations, without_repeats
 from firecell_guest._results.charts.model import Annotations, Chart, Plot, Series, Shape, Unreadable, floats, objects
 from firecell_guest._results.charts.mpl import geometry, ticks
 from firecell_guest._results.charts.mpl.axis import AxisReader
@@ -187,6 +187,7 @@ def _add_layers(plot: Plot, axes: Axes) -> None:
             found += [_KINDS[kind](**fields) for kind, fields in layer.parts]
         else:
             plot.unread.add(layer.name)
+    found = as_annotations(found)
     plot.series[:0] = series = [replace(one, traits=dict(one.traits)) for one in found if isinstance(one, Series)]
     plot.annotations[:0] = [one for one in found if isinstance(one, Annotations)]
     plot.annotations = without_repeats(plot.annotations, series)
