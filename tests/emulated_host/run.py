@@ -169,7 +169,9 @@ def make_code_drive(drive, command):
 def emulate(folder, minutes, cores):
     """Show the console, and return the command's exit code, or None if the host never told it."""
     command = shlex.split(
-        f"timeout --kill-after=5 {minutes}m {QEMU} -accel tcg -cpu EPYC,+svm,+npt,check=off -M microvm -smp {cores}"
+        f"timeout --kill-after=5 {minutes}m {QEMU} -accel tcg -cpu EPYC,+svm,+npt,check=off -smp {cores}"
+        # Linux does not set up this machine's PIC, so a tick left pending there is taken for a divide error at boot.
+        " -M microvm,pic=off,pit=off"
         " -m 4G -nodefaults -nic none -display none -serial stdio -no-reboot -kernel vmlinux -initrd initramfs"
         f" -append 'console=ttyS0 loglevel=2 panic=-1 mitigations=off init_on_alloc=0 {SLOW_CLOCK}'"
     )
