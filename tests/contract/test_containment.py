@@ -3,6 +3,7 @@
 import contextlib
 import json
 import secrets
+import shlex
 import socket
 import subprocess
 import tarfile
@@ -128,7 +129,8 @@ def test_root_reaches_no_canary_and_has_only_its_own_system(canaries):
 def test_the_host_holds_memory_and_time_against_root_that_has_stopped_the_agent(new_box, monkeypatch):
     with new_box(root=True, limits={"memory_mb": 256}) as box:
         if "memory_mb" not in box.info().soft_limits:
-            run = box.run(f"!sudo python -IS -c \"{STOP_AGENT}; print('stopped'); print(len(b'x' * 2**31))\"")
+            hog = f"python -IS -uc \"{STOP_AGENT}; print('stopped'); print(len(b'x' * 2**31))\"; kill -CONT 1"
+            run = box.run(f"!sudo sh -c {shlex.quote(hog)}", timeout=30)
             # gVisor is killed whole. A microVM has too little memory to give.
             assert run.status == "died" or ("stopped" in run.stdout and str(2**31) not in run.stdout), run
     with new_box(root=True) as box:
