@@ -6,6 +6,7 @@ and no folder of this machine.
 """
 
 import argparse
+import contextlib
 import hashlib
 import importlib.metadata
 import io
@@ -183,8 +184,11 @@ def emulate(folder, minutes, cores):
     folder.chmod(0o755)
     unprivileged = {"user": nobody.pw_uid, "group": nobody.pw_gid, "extra_groups": []}
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "errors": "replace"}
-    with subprocess.Popen(command, cwd=folder, **unprivileged, **pipes) as qemu:
+    with subprocess.Popen(command, cwd=folder, start_new_session=True, **unprivileged, **pipes) as qemu:
         try:
+            # Where Linux shares the cores among sessions, of which each sandbox has some, `nice` alone does little.
+            with contextlib.suppress(FileNotFoundError):
+                Path(f"/proc/{qemu.pid}/autogroup").write_text(str(os.nice(0)))
             for line in qemu.stdout:
                 print(line, end="", flush=True)
                 if line.startswith(VERDICT):
