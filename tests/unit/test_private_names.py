@@ -6,6 +6,7 @@ An override of a name that has gone would be dead code and raise nothing. Run th
 import inspect
 import pkgutil
 import re
+import typing
 
 import pytest
 
@@ -64,5 +65,5 @@ def test_each_private_name_that_is_used_is_still_there(theirs):
 
 def source_of(owner):
     """Return a module's source, or that of a class and its bases, which shows what its instances have."""
-    parts = owner.__mro__ if inspect.isclass(owner) else [owner]
+    parts = {*owner.__mro__} - {typing.Generic} if inspect.isclass(owner) else [owner]
     return "".join(inspect.getsource(part) for part in parts if inspect.getmodule(part).__spec__.origin.endswith(".py"))
