@@ -156,7 +156,7 @@ def make_work_disk(disk, cache, programs, image):
         shutil.copytree(image.parent, root / "home/.local/share/firecell/images", ignore=unused, copy_function=os.link)
         root.chmod(0o755)
         (root / "tmp").chmod(0o1777)
-        call("mkfs.ext4", "-q", "-O", "^has_journal", "-E", "lazy_itable_init=0", "-d", root, disk, "12G")
+        call("mkfs.ext4", "-q", "-O", "^has_journal", "-E", "lazy_itable_init=0", "-d", root, disk, "24G")
 
 
 def make_code_drive(drive, command):
