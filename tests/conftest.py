@@ -51,7 +51,7 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_itemcollected(item):
     if "backend" in item.fixturenames:
         item.add_marker(pytest.mark.shared)
-        if item.path.is_relative_to(CONTRACT):
+        if item.path.is_relative_to(CONTRACT) and not item.get_closest_marker("slow_on_gvisor"):
             item.add_marker(pytest.mark.on_gvisor)
 
 

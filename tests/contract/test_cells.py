@@ -199,6 +199,7 @@ def test_cells_sent_together_each_get_their_own_answer(where):
     assert sorted(run.execution_count for run in runs) == list(range(1, 31))
 
 
+@pytest.mark.slow_on_gvisor
 def test_many_short_cells_each_get_one_whole_reply(backend):
     async def work():
         async with AsyncSandbox(backend=backend) as box:

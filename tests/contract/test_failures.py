@@ -146,6 +146,7 @@ def test_a_kernel_that_the_timeouts_interrupt_kills_is_not_said_to_ignore_it(box
     assert (run.status, run.state_lost, "killed by SIGINT" in run.error.message) == ("timeout", True, True)
 
 
+@pytest.mark.slow_on_gvisor
 def test_a_flood_of_text_is_cut_and_costs_no_memory(new_box):
     with new_box(limits={"memory_mb": 200}) as box:
         run = box.run("for _ in range(4000): print('x' * 100_000)")

@@ -58,6 +58,7 @@ def world(backend, tmp_path_factory):
 
 
 @pytest.mark.on_firecracker
+@pytest.mark.slow_on_gvisor
 def test_install_names_what_it_fetched_through_the_proxy(world):
     with world.sandbox() as box:
         assert box.install("greeter==1.0").installed == {"greeter": "1.0", "punctuation": "1.0"}
@@ -111,6 +112,7 @@ def test_packages_and_their_objects_survive_every_kind_of_snapshot_and_a_restart
             box.checkpoints.delete(checkpoint)
 
 
+@pytest.mark.slow_on_gvisor
 def test_an_upgrade_replaces_the_files_and_says_that_the_kernel_keeps_what_it_imported(world):
     with world.sandbox() as box:
         code = "import os; os.mkdir('/tmp/by-pth')\n!pip install -q --user greeter==1.0 unbuilt\n"
@@ -124,6 +126,7 @@ def test_an_upgrade_replaces_the_files_and_says_that_the_kernel_keeps_what_it_im
         assert box.commands.run("pip uninstall -y greeter && ! command -v greet").exit_code == 0
 
 
+@pytest.mark.slow_on_gvisor
 def test_a_restart_takes_up_a_package_that_replaces_one_of_the_warm_kernels_unless_that_is_broken(world):
     version = "import cycler; print(cycler.__version__)"
     with world.sandbox() as box:
@@ -149,6 +152,7 @@ def test_a_restart_takes_up_a_package_that_replaces_one_of_the_warm_kernels_unle
     [lambda box: box.install("cycler==99.0").warnings, lambda box: box.run("!pip install -q cycler==99.0").stderr],
     ids=["install", "shell"],
 )
+@pytest.mark.slow_on_gvisor
 def test_a_package_that_is_installed_before_any_python_has_run_needs_no_restart(world, install):
     with world.sandbox() as box:
         box.run("%%writefile notes.txt\nfirst")

@@ -195,6 +195,7 @@ def test_a_kernel_that_cannot_be_forked_names_what_an_undo_loses(check, seed):
 
 
 @pytest.mark.on_firecracker
+@pytest.mark.lengthy
 def test_threads_and_processes_run_on_or_are_named(check, backend, seed):
     draw, others = random.Random(seed), light(of_kind("carried") + of_kind("in_place"))
     # The other tests leave gVisor out, so it draws more here. Firecracker is emulated in CI.

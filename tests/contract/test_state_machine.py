@@ -200,6 +200,7 @@ class Sandboxes(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(300 * RUNS)
+@pytest.mark.slow_on_gvisor
 def test_any_order_of_operations_and_kills_agrees_with_the_model(backend, tmp_path):
     taken = Counter()
     # Shrinking would take hours, and where a kill lands cannot be repeated.
