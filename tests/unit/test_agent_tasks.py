@@ -1,7 +1,11 @@
 """The agent's background tasks."""
 
 import asyncio
+import os
+import signal
+from types import SimpleNamespace
 
+from firecell_guest._agent.commands.command import CommandProcess
 from firecell_guest._agent.files import moving
 from firecell_guest._agent.tasks import start_task
 
@@ -34,3 +38,12 @@ def test_other_tasks_run_while_a_move_copies_a_large_file(tmp_path):
 
     assert asyncio.run(sizes_seen()) - {0, len(content)}
     assert copy.read_bytes() == content
+
+
+def test_a_command_that_is_still_in_the_agents_group_does_not_have_that_signalled(monkeypatch):
+    signalled = []
+    monkeypatch.setattr(os, "killpg", lambda group, _: signalled.append(group))
+    monkeypatch.setattr(os, "getpgid", lambda _: os.getpgrp())
+    just_forked = SimpleNamespace(leader=2**22 + 1, pid=2**22 + 1)
+    CommandProcess.send_signal(just_forked, signal.SIGTERM)
+    assert signalled == [just_forked.leader]

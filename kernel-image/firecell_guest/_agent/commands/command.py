@@ -95,7 +95,8 @@ class CommandProcess:
         groups = {self.leader}
         with contextlib.suppress(ProcessLookupError):
             groups.add(os.getpgid(self.pid))
-        for group in groups:
+        # Just after the fork it is still in the agent's group, 1, and a signal to that goes to every process.
+        for group in groups - {os.getpgrp()}:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(group, number)
         if number == signal.SIGSTOP:
