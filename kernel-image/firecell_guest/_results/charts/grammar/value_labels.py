@@ -1,7 +1,7 @@
 """Text that labels what another layer draws, or only repeats its values."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from firecell_guest._results.charts.mpl.ticks import spells
 _MAX_VALUES_AT_A_PLACE = 20
 
 
-def as_annotations(parts: list[object]) -> list[object]:
+def as_annotations(parts: Sequence[object]) -> list[object]:
     """Make annotations of text that has the legend entry of another layer. It is often set beside that one's values."""
 
     def is_text(series: Series) -> bool:

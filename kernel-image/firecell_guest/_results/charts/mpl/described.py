@@ -180,7 +180,7 @@ def layers_in(axes: Axes) -> dict[Layer, list[Artist]]:
 
 
 def _add_layers(plot: Plot, axes: Axes) -> None:
-    found = []
+    found: list[object] = []
     for layer, artists in layers_in(axes).items():
         if _checksum(artists) == layer.checksum:
             plot.unread.update(layer.unread)
