@@ -285,7 +285,8 @@ class Manager:
         limits.check_root(request.root)
         if request.root and self.backend.name == "process":
             raise InvalidRequest(_WHY_PROCESS_HAS_NO_ROOT)
-        spec = self.spec_for(request.limits or Limits(), root=bool(request.root))
+        is_default = not (request.limits or request.root)
+        spec = self._default_spec if is_default else self.spec_for(request.limits or Limits(), bool(request.root))
         check_fits_host(self.config, spec.memory_mb)
         return self.images.spec_with_image(spec, request.image)
 
